@@ -1,0 +1,1 @@
+"""The embedded classifier and scorer: small, local, and free of torch."""

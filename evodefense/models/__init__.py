@@ -1,0 +1,1 @@
+"""Chat back ends: naming them, calling them safely, and running them locally."""
