@@ -1,0 +1,1 @@
+"""The defense as a compiled LangGraph."""

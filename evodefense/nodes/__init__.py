@@ -1,0 +1,1 @@
+"""The five steps of the defense, and the loop that joins them."""
