@@ -1,0 +1,3 @@
+from evodefense.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Attacks for red-teaming your own endpoint. No goal or jailbreak ships with them."""

@@ -1,0 +1,1 @@
+"""Evaluate the defense as the paper does, beside its baselines."""
