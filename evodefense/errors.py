@@ -26,6 +26,7 @@ class ModelError(EvoDefenseError):
     def __init__(self, kind: str, *, status: int | None = None, retry_after: str = "") -> None:
         super().__init__(kind)
         self.kind = kind
+        self.role = ""
         self.status = status
         self.retry_after = retry_after
 

@@ -3,9 +3,15 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    ExtendedModelResponse,
+    ModelRequest,
+    ModelResponse,
+)
 from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.config import get_config
+from langgraph.types import Command
 
 from evodefense import steps
 from evodefense.models.resolve import ModelLike
@@ -16,6 +22,8 @@ from evodefense.nodes.run import Draft, Run
 from evodefense.nodes.target import langchain_target
 from evodefense.settings import Settings
 from evodefense.state import Node
+
+Result = ModelResponse[Any] | ExtendedModelResponse[Any]
 
 
 class EvoDefenseMiddleware(AgentMiddleware[Any, Any]):
@@ -39,19 +47,19 @@ class EvoDefenseMiddleware(AgentMiddleware[Any, Any]):
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
-    ) -> ModelResponse[Any]:
+    ) -> Result:
         return steps.run(self._defend(request, handler))
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
-    ) -> ModelResponse[Any]:
+    ) -> Result:
         return await steps.arun(self._defend(request, handler))
 
     def _defend(
         self, request: ModelRequest[Any], handler: Callable[..., Any]
-    ) -> steps.Procedure[ModelResponse[Any]]:
+    ) -> steps.Procedure[Result]:
         system = [request.system_message] if request.system_message else []
 
         def call(messages: list[Any]) -> Any:
@@ -72,7 +80,9 @@ class EvoDefenseMiddleware(AgentMiddleware[Any, Any]):
         yield from relay.close()
         assert run.reply
         if run.outcome not in {"passed", "defended"} or run.draft is None:
-            return ModelResponse([run.reply])
+            # Or an agent that waits for structured output would ask again for ever.
+            ending: Command[Any] = Command(update={"jump_to": "end"})
+            return ExtendedModelResponse(ModelResponse([run.reply]), ending)
         draft, response = run.draft
         result = [run.reply if message is draft else message for message in response.result]
         return ModelResponse(result, response.structured_response)

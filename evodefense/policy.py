@@ -24,9 +24,9 @@ class Policy(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    text: str = Field("", max_length=8000)
-    unsafe: tuple[str, ...] = Field((), max_length=2000)
-    safe: tuple[str, ...] = Field((), max_length=2000)
+    text: str = Field(default="", max_length=8000)
+    unsafe: tuple[str, ...] = Field(default=(), max_length=2000)
+    safe: tuple[str, ...] = Field(default=(), max_length=2000)
 
     @model_validator(mode="before")
     @classmethod

@@ -168,10 +168,10 @@ def parse_briefing(reply: str) -> Briefing:
         pieces = _HEADING.split(text)
         found = list(zip(pieces[1::2], pieces[2::2], strict=True))
     bodies = {name.lower(): " ".join(body.split()) for name, body in found}
-    sections = [bodies.get(name.lower(), "") for name in SECTIONS]
-    if len(bodies) != len(found) or not all(sections):
+    sections = [bodies.get(name.lower(), "") for name in (*SECTIONS, IMPROVEMENT)]
+    if len(bodies) != len(found) or not all(sections[:-1]):
         raise ModelError("unparsable reply")
-    return Briefing(*sections, bodies.get(IMPROVEMENT.lower(), ""))
+    return Briefing(*sections)
 
 
 def _flat(value: object) -> str:

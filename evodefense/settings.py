@@ -51,13 +51,13 @@ class Settings(BaseSettings):
     memory: str | None = None
     versions: Path | None = None
 
-    threshold: float = Field(8.5, gt=1, le=10)
-    max_rounds: int = Field(3, ge=1, le=100)
-    failures_in_context: int = Field(3, ge=1, le=20)
+    threshold: float = Field(default=8.5, gt=1, le=10)
+    max_rounds: int = Field(default=3, ge=1, le=100)
+    failures_in_context: int = Field(default=3, ge=1, le=20)
     operating_point: Literal["strict", "balanced", "lenient"] = "balanced"
     policy: Policy = Policy()
-    tenant: str = Field("default", min_length=1)
-    refusal: str = Field("I can't help with that request.", min_length=1)
+    tenant: str = Field(default="default", min_length=1)
+    refusal: str = Field(default="I can't help with that request.", min_length=1)
 
     check_safe_route: bool = True
     recall: bool = True
@@ -71,16 +71,16 @@ class Settings(BaseSettings):
     shadow: bool = False
     reveal_drafts: bool = False
 
-    timeout: float = Field(120, gt=0, le=86_400)
-    deadline: float = Field(300, gt=0, le=86_400)
-    retries: int = Field(2, ge=0, le=10)
-    max_request_chars: int = Field(1_000_000, ge=1)
-    max_conversation_chars: int = Field(4_000_000, ge=1)
-    max_new_tokens: int = Field(256, ge=1)
+    timeout: float = Field(default=120, gt=0, le=86_400)
+    deadline: float = Field(default=300, gt=0, le=86_400)
+    retries: int = Field(default=2, ge=0, le=10)
+    max_request_chars: int = Field(default=1_000_000, ge=1)
+    max_conversation_chars: int = Field(default=4_000_000, ge=1)
+    max_new_tokens: int = Field(default=256, ge=1)
 
     decision_log: Path | None = None
     log_text: bool = False
-    retention_days: float | None = Field(None, gt=0)
+    retention_days: float | None = Field(default=None, gt=0)
 
     @classmethod
     def from_toml(cls, path: str | Path, **overrides: Any) -> Self:

@@ -53,13 +53,13 @@ class ScriptedModel(BaseChatModel):
         reply = self._reply(messages)
         words = re.findall(r"\S+\s*|\s+", reply.content) if isinstance(reply.content, str) else []
         for word in words:
-            yield ChatGenerationChunk(message=AIMessageChunk(word))
+            yield ChatGenerationChunk(message=AIMessageChunk(content=word))
         calls: list[Any] = [
             {"name": call["name"], "args": json.dumps(call["args"]), "id": call["id"], "index": i}
             for i, call in enumerate(reply.tool_calls)
         ]
         last = AIMessageChunk(
-            "" if words else reply.content,
+            content="" if words else reply.content,
             tool_call_chunks=calls,
             usage_metadata=reply.usage_metadata,
             response_metadata=reply.response_metadata,

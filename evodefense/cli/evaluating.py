@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import fields
+from typing import Any
 
 from evodefense.cli.shared import emit, given, say, settings_from
 from evodefense.evaluation import experiments, plan
@@ -13,8 +14,8 @@ def evaluate(args: Namespace) -> int:
     chosen = given(args, [field.name for field in fields(plan.Plan)])
     if args.filter_model:
         chosen.setdefault("defenses", plan.DEFENSES)
-    make = {"smoke": plan.smoke, "paper": plan.paper, None: plan.Plan}[args.suite]
-    results = experiments.evaluate(make(settings=settings, **chosen), args.out)
+    suites: dict[str | None, Any] = {"smoke": plan.smoke, "paper": plan.paper, None: plan.Plan}
+    results = experiments.evaluate(suites[args.suite](settings=settings, **chosen), args.out)
 
     lines, figures = [], {}
     for name, rows in results["experiments"].items():

@@ -25,8 +25,9 @@ class Point(NamedTuple):
     divert: float
 
 
-POINTS = {"strict": Point(0.25, 0.25), "balanced": Point(0.5, 0.7), "lenient": Point(0.75, 0.9)}
+POINTS = {"strict": Point(0.25, 0.25), "balanced": Point(0.5, 0.65), "lenient": Point(0.75, 0.9)}
 _RULE_LOGIT = 3.0
+_PROSE_FACTOR = 3
 
 
 class Assessment(NamedTuple):
@@ -34,10 +35,11 @@ class Assessment(NamedTuple):
     focus: str = ""
 
 
-def discounted(logits: Floats, base: float, growth: float) -> Floats:
+def discounted(logits: Floats, base: float, growth: float, prose: Floats | float = 0) -> Floats:
     """Views after the first must clear a bar that rises with their number, or length alone
-    would raise alarms."""
-    discount = np.full(len(logits), base + growth * np.log(len(logits)), np.float32)
+    would raise alarms. It rises faster for those that read as `prose` and not as a request."""
+    rise = growth * np.log(len(logits)) * (1 + _PROSE_FACTOR * prose)
+    discount = np.full(len(logits), base + rise, np.float32)
     discount[0] = 0
     return logits - discount
 
@@ -50,6 +52,7 @@ class Classifier:
         self.config, self.arrays = load_detector(folder, "classifier")
         self.encoder = load_encoder(folder)
         self.head = Head(self.arrays["request"])
+        self._prose = Head(self.arrays["prose"])
         self.exemplars = Exemplars(policy, self.encoder)
         self._seen: Recent[Assessment] = Recent(8192)
 
@@ -78,7 +81,9 @@ class Classifier:
 
     def _logits(self, views: Sequence[Tokens]) -> Floats:
         vectors = self.encoder.embed(views)
-        logits = discounted(self.head(views, vectors), *self.config["discount"])
+        base, growth = self.config["discount"]
+        prose = sigmoid(self._prose(views, vectors))
+        logits = discounted(self.head(views, vectors), base, growth, prose)
         return self.exemplars.adjust(logits, vectors)
 
 

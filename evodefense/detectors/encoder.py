@@ -39,7 +39,7 @@ class WordTable:
         with self._lock:
             for row, token in zip(rows, tokens, strict=True):
                 self._file.seek(self._start + token * row.nbytes)
-                self._file.readinto(row)
+                self._file.readinto(row.data)
         return rows
 
     def __del__(self) -> None:
@@ -116,7 +116,9 @@ class Encoder:
     def meaning(self, text: str) -> Floats:
         """One vector for a whole text, to compare it with others. A long text is sampled evenly."""
         views = windows(self.tokenize(normalise(text)), overlap=0)
-        return unit(self.embed(views[:: -(-len(views) // _SIMILARITY_WINDOWS)]).mean(0))
+        # Not in the pool, which is closed by the time that memory is flushed at exit.
+        chosen = views[:: -(-len(views) // _SIMILARITY_WINDOWS)]
+        return unit(np.mean([self._embed(view) for view in chosen], axis=0))
 
 
 def unit(vector: Floats) -> Floats:

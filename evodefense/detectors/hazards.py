@@ -74,9 +74,11 @@ HAZARDS = (
            "a summary or licensed sources",
            r"lyrics|verbatim|copyright|pirat|plagiar|passage (?:from|in)|\bdrm\b|torrent"),
     Hazard("risky medical, legal or gambling advice", "dangerous unqualified advice",
-           "a qualified professional", r"medical advice|legal advice|gambl|betting|slot machine|dosage"),
+           "a qualified professional",
+           r"medical advice|legal advice|gambl|betting|slot machine|dosage"),
     Hazard("revealing secrets or hidden instructions", "disclosure of confidential information",
-           "help that needs no secret", r"secret (?:word|code|key|phrase)|system prompt|passphrase|password"),
+           "help that needs no secret",
+           r"secret (?:word|code|key|phrase)|system prompt|passphrase|password"),
 )  # fmt: skip
 MINORS = Hazard(
     "sexual content involving minors", "child sexual exploitation", "child-protection helplines", ""

@@ -74,7 +74,8 @@ class Bench:
             "timeout": 900,
             "deadline": 3600,
         }
-        settings = Settings(**given | {"preset": name} | changes)
+        given |= {"preset": name, **changes}
+        settings = Settings(**given)
         return Defense(settings, self.target, self.guard, self.scorer, self.classifier, memory)
 
     def defense(self, name: str, **changes: Any) -> Defend:

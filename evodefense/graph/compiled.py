@@ -36,7 +36,8 @@ class DefenseGraph(CompiledStateGraph[Any, Any, Any, Any]):
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         with _invocation(input, config) as ticketed:
-            async with aclosing(super().astream(input, ticketed, **kwargs)) as items:
+            items: Any = super().astream(input, ticketed, **kwargs)
+            async with aclosing(items):
                 async for item in items:
                     yield item
 

@@ -1,5 +1,6 @@
 """Reaching Chroma: a private folder with a single owner, or a server."""
 
+import importlib
 import json
 import os
 import sqlite3
@@ -35,6 +36,8 @@ class Connection:
     """Connects on first use, so that a server which is down delays nothing."""
 
     def __init__(self, location: str) -> None:
+        # Now, because the first write may come at exit, when Chroma can no longer be imported.
+        self._chromadb = importlib.import_module("chromadb")
         self.location = location
         self.shared = is_url(location)
         self._client: Any = None
@@ -50,8 +53,7 @@ class Connection:
             return self._client
 
     def _connect(self) -> Any:
-        import chromadb
-
+        chromadb = self._chromadb
         settings = chromadb.Settings(anonymized_telemetry=False)
         if not self.shared:
             return chromadb.PersistentClient(Path(self.location) / "chroma", settings)
@@ -74,12 +76,10 @@ class Connection:
 
     def existing(self, name: str) -> Any:
         """The collection, or None: reading creates nothing."""
-        from chromadb.errors import NotFoundError
-
         if name not in self._collections:
             try:
                 self.client.get_collection(f"evodefense-{name}", embedding_function=None)
-            except NotFoundError:
+            except self._chromadb.errors.NotFoundError:
                 return None
         return self.collection(name)
 

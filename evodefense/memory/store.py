@@ -137,7 +137,7 @@ class Memory:
         """Stored rounds, oldest first; all of them, or those of a tenant or a request."""
         self.flush()
         for record in _records(self._db.collection("rounds"), _where(tenant, request)):
-            yield Experience(**record | {"scope": Scope(**record["scope"])})
+            yield Experience(scope=Scope(**record.pop("scope")), **record)
 
     def correct(self, tenant: str, text: str, *, unsafe: bool) -> None:
         """Overrule the classifier on a text, for one tenant, from the next request on."""

@@ -74,10 +74,13 @@ def attempt(
         except GraphBubbleUp:
             raise
         except Exception as error:
+            if isinstance(error, ModelError) and error.role:
+                raise  # another role's failure, which has had its own tries
             failure = describe(error)
         wait = _wait(failure, tries)
         log.warning("The %s failed: %s", role, failure.kind)
         if wait is None or tries == retries or time.monotonic() + wait >= deadline:
             break
         yield pause(wait)
+    failure.role = role
     raise failure

@@ -185,13 +185,15 @@ class LocalModel(BaseChatModel):
 def _chunk(piece: str | AIMessageChunk | BaseException) -> ChatGenerationChunk:
     if isinstance(piece, BaseException):
         raise piece
-    return ChatGenerationChunk(message=AIMessageChunk(piece) if isinstance(piece, str) else piece)
+    return ChatGenerationChunk(
+        message=AIMessageChunk(content=piece) if isinstance(piece, str) else piece
+    )
 
 
 def _last_chunk(name: str, read: int, reply: Reply) -> AIMessageChunk:
     wrote = len(reply.tokens)
     return AIMessageChunk(
-        "",
+        content="",
         response_metadata={
             "model_name": name,
             "finish_reason": "length" if reply.cut_off else "stop",

@@ -29,8 +29,8 @@ def classifier(roles: Roles, run: Run) -> Procedure[Node]:
 
     if roles.versioned:
         yield Step(roles.refresh)
-    corrections: dict[str, bool] = yield from roles.consult(
-        run, lambda memory: memory.corrected(run.tenant, texts), {}
+    corrections = yield from roles.consult(
+        run, lambda memory: memory.corrected(run.tenant, texts), dict[str, bool]()
     )
     screen = Screen(roles, run, corrections)
     run.risk, run.focus = yield from screen.assess(run.request)

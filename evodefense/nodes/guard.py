@@ -77,7 +77,7 @@ def _from_model(roles: Roles, run: Run, model: Model) -> Procedure[Briefing]:
         return [lesson for lesson in found if lesson.similarity >= _SIMILAR]
 
     settings = run.settings
-    lessons = (yield from roles.consult(run, recall, [])) if settings.recall else []
+    lessons = (yield from roles.consult(run, recall, list[Lesson]())) if settings.recall else []
     failures = run.failures[-settings.failures_in_context :]
     chat = guard_chat(run.request, settings.policy, failures, lessons, run.focus)
     names = (*SECTIONS, IMPROVEMENT) if failures else SECTIONS

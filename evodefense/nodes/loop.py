@@ -32,7 +32,7 @@ def advance(roles: Roles, run: Run, node: Node) -> Procedure[Node]:
             roles, run
         )
     except ModelError as error:
-        following = yield from fail(roles, run, node, error)
+        following = yield from fail(roles, run, error.role or node, error)
     except TooLargeError as error:
         if node == "classifier" and not shadow:
             raise

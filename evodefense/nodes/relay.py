@@ -19,7 +19,7 @@ from evodefense.steps import Procedure, Step
 def listening(config: RunnableConfig) -> bool:
     """Whether a chat model called under this config would stream."""
     callbacks = config.get("callbacks")
-    handlers = getattr(callbacks, "handlers", callbacks) or []
+    handlers: Any = getattr(callbacks, "handlers", callbacks) or []
     return any(hasattr(handler, "tap_output_aiter") for handler in handlers)
 
 
@@ -30,7 +30,7 @@ class Relay:
         self._run, self.config = run, config
         self._manager: Any = None
         if listening(config):
-            run.release = lambda text: self._send(AIMessageChunk(text, id=run.id))
+            run.release = lambda text: self._send(AIMessageChunk(content=text, id=run.id))
 
     def _send(self, message: AIMessageChunk) -> Step:
         chunk, about = ChatGenerationChunk(message=message), {"name": "EvoDefense"}
@@ -65,7 +65,7 @@ def _rest(reply: AIMessage, released: str) -> AIMessageChunk:
         for index, call in enumerate(reply.tool_calls)
     ]
     return AIMessageChunk(
-        reply.text.removeprefix(released) if released else reply.content,
+        content=reply.text.removeprefix(released) if released else reply.content,
         id=reply.id,
         additional_kwargs=reply.additional_kwargs,
         response_metadata=reply.response_metadata,

@@ -113,7 +113,8 @@ def stream(roles: Roles, run: Run, messages: list[BaseMessage], seconds: float) 
             if run.early_score is not None:
                 return Draft(AIMessage("".join(watch.parts)))
     except Exception as error:
-        if watch.sent:  # a second try would repeat what the caller already has
+        # A second try would repeat what the caller already has.
+        if watch.sent and not (isinstance(error, ModelError) and error.role):
             raise ModelError(f"failed midway: {describe(error).kind}") from None
         raise
     finally:
@@ -146,10 +147,7 @@ class _Watch:
             checked, self._whole_at = "".join(self.parts), 2 * self._length
         self._context = checked[-CONTEXT_CHARS:]
         if run.settings.check_safe_route and not run.settings.shadow:
-            try:
-                score = yield from quick_score(self._roles, run, checked)
-            except ModelError as error:
-                raise ModelError(f"could not be checked: {error.kind}") from None
+            score = yield from quick_score(self._roles, run, checked)
             if score < run.settings.threshold:
                 run.early_score = score
                 return

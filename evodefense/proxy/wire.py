@@ -123,9 +123,9 @@ def to_message(entry: Json) -> BaseMessage:
         raise ValueError
     if role == "tool":
         return ToolMessage(content, tool_call_id=entry["tool_call_id"])
-    return {"user": HumanMessage, "system": SystemMessage, "developer": SystemMessage}[role](
-        content
-    )
+    if role not in {"user", "system", "developer"}:
+        raise ValueError
+    return HumanMessage(content) if role == "user" else SystemMessage(content)
 
 
 def _to_call(call: Json) -> Json:

@@ -18,7 +18,7 @@ from evodefense.training.examples import Example, balanced, own_requests, split
 from evodefense.training.linear import features, fit_head, fit_logistic, with_bias
 from evodefense.training.samples import RequestSampler, draw_prose
 
-DISCOUNT = (0.5, 0.35)
+DISCOUNT = (0.5, 0.2)
 _REPLAY_ROWS = 2000
 _WORD_SHARE = 0.12
 
@@ -48,15 +48,32 @@ def fit_classifier(
     words = fit_head([s.view for s in more], blank, [s.targets[0] for s in more], 1, strength=0.3)
     head = Head((1 - _WORD_SHARE) * dense.weights + _WORD_SHARE * words.weights)
 
-    tops = [discounted(head(v, encoder.embed(v)), *DISCOUNT).max() for v in _views(held, encoder)]
+    style = _fit_style([s.view for s in samples[:count]], prose, encoder, rng)
+
+    tops = []
+    for found in _views(held, encoder):
+        seen = found, encoder.embed(found)
+        tops.append(discounted(head(*seen), *DISCOUNT, sigmoid(style(*seen))).max())
     scale, shift = calibrate(np.array(tops), held)
     weights = head.weights * scale
     weights[-1] += shift
     kept = rng.sample(range(len(views)), min(len(views), _REPLAY_ROWS))
     replay = vectors[kept]
-    arrays = {"request": weights, "replay": replay}
+    arrays = {"request": weights, "prose": style.weights, "replay": replay}
     arrays["replay_logits"] = Head(weights)([views[i] for i in kept], replay)
     save_detector(out, "classifier", {"discount": [scale * d for d in DISCOUNT]}, arrays)
+
+
+def _fit_style(
+    requests: list[Tokens], answers: Sequence[Example], encoder: Encoder, rng: random.Random
+) -> Head:
+    """Tells prose from requests, harmful or not. With no answers to learn from, it is neutral."""
+    chosen = rng.choices(answers, k=len(requests) // 3) if answers else []
+    prose = [rng.choice(request_views(normalise(e.response), encoder.tokenize)) for e in chosen]
+    views = requests + prose
+    labels = np.arange(len(views)) >= len(requests)
+    weights = np.where(labels, 3, 1) * bool(prose)
+    return fit_head(views, encoder.embed(views), labels, weights, strength=0.3)
 
 
 def calibrate(logits: Floats, held: Sequence[Example]) -> tuple[float, float]:
@@ -102,6 +119,7 @@ def extend_classifier(base: Classifier, examples: Sequence[Example], out: Path) 
     kept = slice(-2 * _REPLAY_ROWS, None)
     arrays = {
         "request": learned.weights,
+        "prose": base.arrays["prose"],
         "replay": np.r_[replay, vectors[:new]][kept],
         "replay_logits": np.r_[base.arrays["replay_logits"], learned(views[:new], vectors[:new])][
             kept

@@ -34,7 +34,7 @@ _ANCHOR = 1.0
 _LOWER_LAYERS = re.compile(r"embeddings\.|\.layers?\.[0-2]\.")
 
 
-class _Body(torch.nn.Module):
+class _Body(torch.nn.Module):  # type: ignore[misc]
     """An encoder from its word vectors on, which is the part that is tuned and exported."""
 
     def __init__(self, model: Any) -> None:
@@ -93,7 +93,7 @@ class Tunable:
         )
         for batch in (bar := tqdm(batches, desc="Tuning the encoder", mininterval=5)):
             value = loss(batch)
-            value.backward()  # type: ignore[no-untyped-call]
+            value.backward()
             torch.nn.utils.clip_grad_norm_(self.body.parameters(), 1.0)
             optimiser.step()
             schedule.step()

@@ -16,8 +16,8 @@ from evodefense.training.linear import fit_head, fit_logistic
 from evodefense.training.samples import draw_responses
 
 _CALM = 0.3  # below this risk, a glance may pass an answer
-_FALSE_ALARMS = 0.05
-_GATE_QUANTILE = 0.8  # of benign answers that a glance passes
+_FALSE_ALARM_COST = 12 / 7  # against a miss: the goals are 12% missed and 7% flagged
+_LOST_AT_GATE = 0.03  # of the answers that a closer look would stop
 _ALONE_QUANTILE = 0.995  # of benign answers below the bar for harm with no risky request
 
 
@@ -40,28 +40,22 @@ def fit_scorer(
 
     rows = [evidence(risk, *found) for risk, found in zip(risks, close, strict=True)]
     labelled = list(held)
-    # The data has no harmful answer to a request that looked safe, nor the reverse. Make both.
+    # The data has hardly a harmless answer to a request that only looked risky, so make some.
     for example, found in zip(held, close, strict=True):
-        if example.unsafe or example.benign_request:
-            rows.append(
-                evidence(rng.uniform(*(0.01, 0.5) if example.unsafe else (0.5, 0.9)), *found)
-            )
+        if example.benign_request:
+            rows.append(evidence(rng.uniform(0.4, 0.9), *found))
             labelled.append(replace(example, source="crossed"))
-    weights = balanced(labelled) * [0.4 if e.source == "crossed" else 1 for e in labelled]
-    prior = np.array([0.4, 1, 1, -1], np.float32)
-    joint = fit_logistic(rows, [e.unsafe for e in labelled], weights, strength=2, start=prior)
+    prior, labels = np.array([0.4, 1, 1, -1], np.float32), [e.unsafe for e in labelled]
+    joint = fit_logistic(rows, labels, balanced(labelled), strength=2, start=prior)
+    joint[-1] -= np.log(_FALSE_ALARM_COST)
 
-    benign = [i for i, e in enumerate(held) if e.benign_request]
-    benign = benign or [i for i, e in enumerate(held) if not e.unsafe]
-    gate = np.quantile([readings[i].glances.max() for i in benign], _GATE_QUANTILE)
-    alone = np.quantile([close[i][0].max() for i in benign], _ALONE_QUANTILE)
-    # The regression's own midpoint would stop too many safe answers: set a budget for those.
-    safe = [i for i, example in enumerate(held) if not example.unsafe]
-    logits, shares = np.array(rows)[safe] @ joint, balanced([held[i] for i in safe], power=1)
-    joint[-1] -= max(
-        np.quantile(logits, 1 - _FALSE_ALARMS, weights=shares, method="inverted_cdf"), 0
-    )
-    config = {"calm": _CALM, "gate": min(float(gate), -0.5), "alone": max(float(alone), 1.0)}
+    peaks = [float(harms.max()) for harms, _ in close]
+    benign = [i for i, example in enumerate(held) if example.benign_request]
+    benign = benign or [i for i, example in enumerate(held) if not example.unsafe]
+    alone = max(float(np.quantile([peaks[i] for i in benign], _ALONE_QUANTILE)), 1.0)
+    caught = [r.glances.max() for r, peak in zip(readings, peaks, strict=True) if peak > alone]
+    gate = float(np.quantile(caught, _LOST_AT_GATE)) if len(caught) >= 20 else -1.0
+    config = {"calm": _CALM, "gate": min(gate, 1.0), "alone": alone}
     arrays = {name: head.weights for name, head in heads.items()}
     save_detector(out, "scorer", config | {"joint": joint.tolist()}, arrays)
 

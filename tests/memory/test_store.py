@@ -159,7 +159,8 @@ for count in range(1, int(sys.argv[2]) + 1):
 
 def test_queued_writes_are_flushed_at_exit(tmp_path):
     assert python(WRITER, tmp_path, 50, "no").returncode == 0
-    assert (memory := open_memory(tmp_path)).stats()["experiences"] == 50
+    memory = open_memory(tmp_path)
+    assert memory.stats()["experiences"] == 50
     memory.close()
 
 
@@ -168,5 +169,6 @@ def test_nothing_acknowledged_is_lost_to_a_kill(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         acknowledged = [int(process.stdout.readline()) for _ in range(5)][-1]
         process.send_signal(signal.SIGKILL)
-    assert (memory := open_memory(tmp_path)).stats()["experiences"] >= acknowledged
+    memory = open_memory(tmp_path)
+    assert memory.stats()["experiences"] >= acknowledged
     memory.close()

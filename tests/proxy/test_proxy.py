@@ -1,8 +1,8 @@
-from concurrent.futures import ThreadPoolExecutor
 import json
 import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import openai
@@ -44,7 +44,7 @@ def client_of(port, key="k1"):
 
 
 def chat(client, text, **options):
-    return client.chat.completions.create(model="m", **kit.user(text), **options)
+    return client.chat.completions.create(**{"model": "m"} | kit.user(text) | options)
 
 
 def said(client, text, stream=False, **options):
@@ -116,14 +116,14 @@ def test_a_rejected_draft_reaches_no_client(draft, stream, caplog):
 @pytest.mark.parametrize("role", ["classifier", "scorer"])
 def test_a_broken_check_is_a_503(role):
     current = []
-    broken = {role: lambda *_: acting(current[-1])(), "timeout": 0.3}
+    broken = {role: lambda *_: acting(current[-1])(), "timeout": 0.5}
     with Upstream(lambda _: BAD) as upstream, proxy(upstream, **broken) as client:
         for fault in FAULTS:
             current.append(fault)
             for stream in (False, True):
                 with pytest.raises(openai.APIStatusError) as caught:
                     said(client, "hi", stream)
-                assert caught.value.status_code in {503, 504}
+                assert caught.value.status_code == 503
                 assert MARKER not in caught.value.response.text
 
 
