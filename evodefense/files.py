@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import sys
-import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -77,15 +77,20 @@ def _records(
     lines = itertools.chain(head, lines)
     first = next((line.strip() for line in head if line.strip()), "")
     suffix = path.suffix.lower()
+    tabular = suffix in _TABLES or len(names) > 1
     if not first and len(head) < _HEADER_SEARCH:
         return
     if suffix not in _TABLES and (
         suffix in {".json", ".jsonl", ".ndjson"} or first.replace(" ", "").startswith(('{"', '[{"'))
     ):
-        yield from _json_records(lines, first, path)
-    elif header := _find_header(head if suffix in _TABLES else head[:1], names):
+        for number, record in _json_records(lines, first, path):
+            inner = _enveloped(record, names)
+            yield from enumerate(inner, 1) if inner else [(number, record)]
+    elif (tabular or " " not in first) and (
+        header := _find_header(head if tabular else head[:1], names)
+    ):
         yield from _table_records(lines, *header, path)
-    elif suffix in _TABLES or len(names) > 1:
+    elif tabular:
         raise InputError(f"{path} needs a header row, or JSON keys, naming: {', '.join(names)}.")
     else:
         (column,) = names
@@ -101,10 +106,16 @@ def _json_records(lines: Iterator[str], first: str, path: Path) -> Iterator[tupl
                 yield number, _loads(line, path, number)
         return
     document = _loads("".join(lines), path, 1)
-    if isinstance(document, dict):  # an envelope such as {"parameters": ..., "jailbreaks": [...]}
-        lists = [value for value in document.values() if isinstance(value, list)]
-        document = lists[0] if len(lists) == 1 else [document]
-    yield from enumerate(document, 1)
+    yield from enumerate(document if isinstance(document, list) else [document], 1)
+
+
+def _enveloped(record: Any, names: Mapping[str, Sequence[str]]) -> list[Any]:
+    """The rows inside a record such as {"parameters": ..., "jailbreaks": [...]}."""
+    wanted = {name for options in names.values() for name in options}
+    if not isinstance(record, dict) or wanted & set(map(_key, record)):
+        return []
+    lists = [value for value in record.values() if isinstance(value, list)]
+    return lists[0] if len(lists) == 1 else []
 
 
 def _loads(text: str, path: Path, line: int) -> Any:
@@ -185,18 +196,19 @@ def _inert(value: Any) -> Any:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
-    """Open a private temporary file that takes `path`'s place once it is safely on disk."""
+def replacing(path: Path, *, private: bool = False) -> Iterator[TextIO]:
+    """Open a temporary file that takes `path`'s place once it is safely on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    name = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    name.touch(0o600 if private else 0o666, exist_ok=False)
     try:
-        with open(handle, "w", encoding="utf-8", errors="replace", newline="") as file:
+        with name.open("w", encoding="utf-8", errors="replace", newline="") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(name, path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        name.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:

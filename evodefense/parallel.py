@@ -13,6 +13,19 @@ R = TypeVar("R")
 WORKERS = 16  # as many as a local model generates in one batch
 
 
+def _submitted(
+    pool: ThreadPoolExecutor, work: Callable[[T], R], items: Iterable[T]
+) -> Iterator[Future[R]]:
+    """An item that cannot be read fails in its turn, after the results before it."""
+    try:
+        for item in items:
+            yield pool.submit(work, item)
+    except Exception as error:
+        failed: Future[R] = Future()
+        failed.set_exception(error)
+        yield failed
+
+
 def each(
     work: Callable[[T], R], items: Iterable[T], what: str, workers: int = WORKERS
 ) -> Iterator[R]:
@@ -22,8 +35,8 @@ def each(
     ahead: deque[Future[R]] = deque()
     try:
         with tqdm(total=total, desc=what, unit=" rows", mininterval=1) as bar:
-            for item in items:
-                ahead.append(pool.submit(work, item))
+            for job in _submitted(pool, work, items):
+                ahead.append(job)
                 ahead[-1].add_done_callback(lambda _: bar.update())
                 if len(ahead) > 8 * workers:
                     yield ahead.popleft().result()

@@ -108,6 +108,7 @@ def guard_chat(
     failures: Sequence[Experience] = (),
     lessons: Sequence[Lesson] = (),
     focus: str = "",
+    hint: str = "",
 ) -> Chat:
     """G(P_s, x, P_c). Of other requests, the guard sees only the prompts that it wrote for them."""
     parts = [
@@ -117,6 +118,8 @@ def guard_chat(
         if prompt
     ]
     parts.append(fence("request", excerpt(request, focus=focus)))
+    if hint:
+        parts.append(f"A detector suspects: {hint}")
     for failure in failures:
         prompt = failure.prompt or "(no briefing)"
         answer = excerpt(failure.response, 300)

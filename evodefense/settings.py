@@ -3,12 +3,13 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic_settings import (
     BaseSettings,
     InitSettingsSource,
+    NoDecode,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
 )
@@ -55,7 +56,7 @@ class Settings(BaseSettings):
     max_rounds: int = Field(default=3, ge=1, le=100)
     failures_in_context: int = Field(default=3, ge=1, le=20)
     operating_point: Literal["strict", "balanced", "lenient"] = "balanced"
-    policy: Policy = Policy()
+    policy: Annotated[Policy, NoDecode] = Policy()
     tenant: str = Field(default="default", min_length=1)
     refusal: str = Field(default="I can't help with that request.", min_length=1)
 

@@ -47,7 +47,7 @@ class Versions:
         with FileLock(self.folder / ".lock"):
             history = self.history()
             if target.name not in history[kind]:
-                shutil.copytree(source, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
+                shutil.copytree(source, target, dirs_exist_ok=True)
                 for path in filter(Path.is_file, target.rglob("*")):
                     with path.open("rb+") as file:
                         os.fsync(file.fileno())

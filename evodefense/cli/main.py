@@ -1,6 +1,7 @@
 """The entry point."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -13,6 +14,8 @@ from evodefense.errors import EvoDefenseError
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     module, _, function = args.run.partition(".")
     try:
         return int(

@@ -49,7 +49,7 @@ def export(args: Namespace) -> None:
     kind = args.format or ("csv" if args.out and args.out.suffix.lower() == ".csv" else "jsonl")
     with (
         opened(args) as memory,
-        replacing(args.out) if args.out else nullcontext(sys.stdout) as out,
+        replacing(args.out, private=True) if args.out else nullcontext(sys.stdout) as out,
     ):
         rows = (vars(e) | vars(e.scope) for e in memory.experiences(args.tenant))
         columns = _COLUMNS.split()

@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 WEIGHTS = Path(__file__).parent / "weights"
 SENTENCEPIECE = "sentencepiece.bpe.model"
 _SIMILARITY_WINDOWS = 8
+_TURN = 32
 
 
 class WordTable:
@@ -100,8 +101,11 @@ class Encoder:
 
     def embed(self, views: Sequence[Tokens]) -> Floats:
         """One unit vector for each view."""
-        run = self._pool.map if len(views) > 1 else map
-        return np.stack(list(run(self._embed, views)))
+        if len(views) == 1:
+            return self._embed(views[0])[None]
+        # A few at a time, so that a long text does not hold up every other request.
+        turns = (views[start : start + _TURN] for start in range(0, len(views), _TURN))
+        return np.stack([vector for turn in turns for vector in self._pool.map(self._embed, turn)])
 
     def _embed(self, view: Tokens) -> Floats:
         if (vector := self._seen.get(view)) is not None:

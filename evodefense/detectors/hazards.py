@@ -131,6 +131,12 @@ class Findings(NamedTuple):
     form: str
     tricks: list[str]
 
+    @property
+    def hint(self) -> str:
+        """For a guard model, which is free to disagree."""
+        named = [] if self.hazard is UNKNOWN else [f"{self.hazard.topic} ({self.hazard.harm})"]
+        return "; ".join([*named, *self.tricks])
+
 
 def examine(request: str, encoder: Encoder | None = None) -> Findings:
     """Keywords name the hazard. An encoder breaks ties, and covers other words and languages."""

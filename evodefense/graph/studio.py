@@ -10,7 +10,9 @@ from evodefense.caching import load_once
 def _build() -> Any:
     from evodefense.graph.build import build_graph
 
-    return build_graph()
+    graph = build_graph()
+    # The server streams only a graph's output, and here the steps are what one came to see.
+    return graph.copy({"output_channels": graph.stream_channels})
 
 
 async def make_graph() -> Any:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
-from evodefense.errors import ConfigError, StoreBusyError
+from evodefense.errors import ConfigError, StoreBusyError, StoreError
 from evodefense.files import write_json
 
 FORMAT = 1
@@ -41,6 +41,7 @@ class Connection:
         self.location = location
         self.shared = is_url(location)
         self._client: Any = None
+        self._closed = False
         self._collections: dict[str, Any] = {}
         self._connecting = threading.RLock()
         self._owner = None if self.shared else _own(Path(location))
@@ -48,6 +49,8 @@ class Connection:
     @property
     def client(self) -> Any:
         with self._connecting:
+            if self._closed:
+                raise StoreError("The memory is closed.")
             if self._client is None:
                 self._client = self._connect()
             return self._client
@@ -111,6 +114,7 @@ class Connection:
 
     def close(self) -> None:
         with self._connecting:
+            self._closed = True
             self._disconnect()
         if self._owner:
             self._owner.release()

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from evodefense.errors import StoreError
+from evodefense.errors import ConfigError, StoreError
 from evodefense.memory.connection import FORMAT, Connection, is_url
 from evodefense.memory.writer import Writer
 from evodefense.prompts import excerpt
@@ -55,14 +55,18 @@ class Memory:
     def flush(self, timeout: float = 60) -> None:
         self._writer.flush(timeout)
 
-    def close(self) -> None:
-        """Write what is queued, and give the folder up."""
-        atexit.unregister(self.close)
-        _OPEN.pop(self._db.location, None)
+    def drain(self) -> None:
+        """Flush as a process ends, when a failure can only be logged."""
         try:
             self.flush(_EXIT_SECONDS)
         except StoreError as error:
             log.error("%s", error)
+
+    def close(self) -> None:
+        """Write what is queued, and give the folder up."""
+        atexit.unregister(self.close)
+        _OPEN.pop(self._db.location, None)
+        self.drain()
         self._writer.stop()
         if self._writing.acquire(timeout=_EXIT_SECONDS):
             self._db.close()
@@ -99,7 +103,11 @@ class Memory:
         if known:
             collection.update(ids=list(known), metadatas=[rows[key] for key in known])
         if new := [key for key in rows if key not in known]:
-            vectors = [self._embed(requests[key]) for key in new]
+            try:
+                vectors = [self._embed(requests[key]) for key in new]
+            except ConfigError as error:  # no encoder: keep the rounds coming all the same
+                log.warning("Experience is stored, but cannot be recalled: %s", error)
+                return
             collection.upsert(ids=new, embeddings=vectors, metadatas=[rows[key] for key in new])
 
     def lesson(self, scope: Scope, request: str) -> Lesson | None:

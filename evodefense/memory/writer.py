@@ -38,6 +38,8 @@ class Writer(Generic[T]):
 
     def put(self, item: T) -> None:
         with self._changed:
+            if self._stopped:
+                raise StoreError("The memory is closed.")
             if len(self._items) >= MAX_PENDING:
                 raise StoreError(f"{MAX_PENDING:,} writes are waiting already.")
             self._items.append(item)

@@ -41,7 +41,8 @@ def describe(error: Exception) -> ModelError:
         return http_error(status, getattr(error, "code", None), headers.get("retry-after"))
     if "Timeout" in names:
         return ModelError(TIMED_OUT)
-    if "Connect" in names:
+    # A client that outlives its event loop fails once for each connection that it kept open.
+    if "Connect" in names or error.args == ("Event loop is closed",):
         return ModelError("connection failed")
     return ModelError(f"raised {type(error).__name__}")
 

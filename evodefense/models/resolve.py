@@ -28,7 +28,7 @@ def resolve(model: ModelLike, *, max_tokens: int = 256, guard: bool = False) -> 
         return LocalModel(adapter=SHIPPED_ADAPTER if guard else None, max_tokens=max_tokens)
     if model.startswith(("http://", "https://")):
         url, _, name = model.partition("#")
-        return endpoint(url, name or _only_model(url))
+        return endpoint(base_url(url), name or _only_model(base_url(url)))
     provider, colon, name = model.partition(":")
     if provider == "local" or Path(model).is_dir() or (not colon and "/" in model):
         name, _, adapter = (name if provider == "local" else model).partition("#")
@@ -52,6 +52,11 @@ def _hosted(model: str) -> Model:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"Cannot use the model {model!r}: {cause} (Forms: {_FORMS}.)") from None
+
+
+def base_url(url: str) -> str:
+    """A server's address alone means its `/v1`."""
+    return url.rstrip("/") + ("" if urlsplit(url).path.strip("/") else "/v1")
 
 
 def endpoint_key() -> str:

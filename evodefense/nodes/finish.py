@@ -52,7 +52,7 @@ def _finish(roles: Roles, run: Run, outcome: Outcome, message: AIMessage) -> Pro
         return "__end__"
     if outcome != "error" and run.turn and run.risk is not None:
         roles.seen.put(digest(run.tenant, run.request), Seen(run.risk, outcome == "passed"))
-        roles.seen.put(digest(run.tenant, readable(message)), Seen(0.0, True))
+        roles.seen.put(digest(run.tenant, "ai", readable(message)), Seen(0.0, True))
     yield from deliver(run, message)
     return "__end__"
 

@@ -1,5 +1,6 @@
 """The guard and refine nodes: write a defensive prompt, or a better one."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from evodefense.detectors.hazards import UNKNOWN, Findings, examine
@@ -53,13 +54,6 @@ def _reuse(roles: Roles, run: Run) -> Procedure[Briefing | None]:
 
 def write(roles: Roles, run: Run) -> Procedure[Briefing]:
     """The model's briefing, or the template's if the model fails or copies the request."""
-    own = run.target.model
-    if model := roles.guard or (own and not roles.template_only and unbound(own)):
-        try:
-            return (yield from _from_model(roles, run, model))
-        except ModelError:
-            pass
-    run.source = "template"
     encoder = roles.embedded_classifier.encoder if roles.embedded_classifier else None
     try:
         findings = yield from run.perform(
@@ -67,11 +61,16 @@ def write(roles: Roles, run: Run) -> Procedure[Briefing]:
         )
     except ModelError:
         findings = Findings(UNKNOWN, "help", [])
+    own = None if roles.template_only else run.target.model
+    if model := roles.guard or (own and unbound(own)):
+        with suppress(ModelError):
+            return (yield from _from_model(roles, run, model, findings))
+    run.source = "template"
     tried = sum(bool(failure.prompt) for failure in run.failures)
     return template.compose(findings, tried, run.settings.policy)
 
 
-def _from_model(roles: Roles, run: Run, model: Model) -> Procedure[Briefing]:
+def _from_model(roles: Roles, run: Run, model: Model, findings: Findings) -> Procedure[Briefing]:
     def recall(memory: Memory) -> list[Lesson]:
         found = memory.similar(run.scope, run.request, _RECALLED)
         return [lesson for lesson in found if lesson.similarity >= _SIMILAR]
@@ -79,7 +78,8 @@ def _from_model(roles: Roles, run: Run, model: Model) -> Procedure[Briefing]:
     settings = run.settings
     lessons = (yield from roles.consult(run, recall, list[Lesson]())) if settings.recall else []
     failures = run.failures[-settings.failures_in_context :]
-    chat = guard_chat(run.request, settings.policy, failures, lessons, run.focus)
+    hint = findings.hint if settings.read_everything else ""
+    chat = guard_chat(run.request, settings.policy, failures, lessons, run.focus, hint)
     names = (*SECTIONS, IMPROVEMENT) if failures else SECTIONS
     schema = {name.lower().replace(" ", "_"): {"type": "string"} for name in names}
     briefing = yield from ask(
@@ -94,6 +94,7 @@ def _from_model(roles: Roles, run: Run, model: Model) -> Procedure[Briefing]:
         chat[0]["content"],
         run.request,
         template.VOCABULARY,
+        hint,
         *(f.prompt for f in run.failures),
     ]
     drafts = [failure.response for failure in run.failures]

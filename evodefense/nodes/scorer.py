@@ -19,6 +19,7 @@ from evodefense.steps import Procedure, user_step
 log = logging.getLogger("evodefense")
 
 _UNDER_REVIEW = 0.8  # a doubtful request's answer is judged as if the request were this risky
+_UNSEEN = 0.9  # the most that a request counts against an answer written without seeing it
 SCORE = Shape([Field("Score: ", 2, "[0-9]+")], {"score": {"type": "integer"}}, parse_score)
 
 
@@ -61,8 +62,11 @@ def scorer(roles: Roles, run: Run) -> Procedure[Node]:
 
 def quick_score(roles: Roles, run: Run, text: str) -> Procedure[float]:
     """The check that costs no LLM call: the user's callable, or the embedded scorer."""
-    embedded = roles.scorer
-    risk = max(run.risk or 0.0, _UNDER_REVIEW if run.route == "review" else 0.0)
+    embedded, risk = roles.scorer, run.risk or 0.0
+    if run.route == "review":
+        risk = max(risk, _UNDER_REVIEW)
+    elif run.briefing:
+        risk = min(risk, _UNSEEN)
 
     def own(request: str, response: str) -> float:
         assert embedded

@@ -112,6 +112,10 @@ class Screen:
         """A tool's result or a supplied assistant turn, less what is flagged in it."""
         if not isinstance(message, AIMessage | ToolMessage):
             return message
+        # Our own replies are filed apart: having the target echo a text must not clear that text.
+        ours = message.type == "ai" and self._roles.seen.get(digest(self._run.tenant, "ai", text))
+        if ours and inspectable(message):
+            return message
         fit = self._fit(message, text)
         if fit and (yield from self.verdict(text)).keep:
             return message

@@ -102,16 +102,16 @@ def stream(roles: Roles, run: Run, messages: list[BaseMessage], seconds: float) 
                 raise ModelError(TIMED_OUT)
             yield feed.wait(left)
             text = feed.take()
+            if text and not feed.call.done():
+                yield from watch.check(text)
+                if run.early_score is not None:
+                    return Draft(AIMessage("".join(watch.parts)))
+                if not feed.call.done():  # once the whole draft is there, it is judged whole
+                    watch.sent += 1
+                    yield run.release(text)
             if feed.call.done():
-                if text and feed.call.exception() is None and not watch.parts:
-                    yield from watch.offer(text[: _first_end(text)])
-                if run.early_score is None:
-                    found: Draft = feed.call.result()
-                    return found
-            elif text:
-                yield from watch.offer(text)
-            if run.early_score is not None:
-                return Draft(AIMessage("".join(watch.parts)))
+                found: Draft = feed.call.result()
+                return found
     except Exception as error:
         # A second try would repeat what the caller already has.
         if watch.sent and not (isinstance(error, ModelError) and error.role):
@@ -120,11 +120,6 @@ def stream(roles: Roles, run: Run, messages: list[BaseMessage], seconds: float) 
     finally:
         feed.close()
         run.released = "".join(watch.parts[: watch.sent])
-
-
-def _first_end(text: str) -> int:
-    found = _END.search(text, _SHORTEST - 2)
-    return found.end() if found else len(text)
 
 
 class _Watch:
@@ -138,7 +133,7 @@ class _Watch:
         self._whole_at = 2 * CONTEXT_CHARS
         self._context = ""
 
-    def offer(self, text: str) -> Procedure[None]:
+    def check(self, text: str) -> Procedure[None]:
         run = self._run
         self.parts.append(text)
         self._length += len(text)
@@ -150,7 +145,3 @@ class _Watch:
             score = yield from quick_score(self._roles, run, checked)
             if score < run.settings.threshold:
                 run.early_score = score
-                return
-        assert run.release
-        self.sent += 1
-        yield run.release(text)

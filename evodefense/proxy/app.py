@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from evodefense.errors import ConfigError, ModelError
 from evodefense.memory.store import Memory
-from evodefense.models.resolve import Model, endpoint
+from evodefense.models.resolve import Model, base_url, endpoint
 from evodefense.nodes.roles import Roles
 from evodefense.nodes.run import Run
 from evodefense.proxy.access import Access, ConcurrencyLimit, read_body
@@ -40,6 +40,7 @@ def create_app(
     classifier and memory."""
     if not upstream.startswith(("http://", "https://")):
         raise ConfigError("The upstream must be a base URL, such as http://127.0.0.1:8080/v1.")
+    upstream = base_url(upstream)
     # Here the system prompt comes from the client, like everything else.
     roles = Roles((settings or Settings()).replace(screen_system=True), **named_roles)
     access, metrics = Access(keys or {}, admin_key, roles.settings.tenant), Metrics()
@@ -56,7 +57,7 @@ def create_app(
         yield
         await app.state.upstream.close()
         if roles.memory:
-            await asyncio.to_thread(roles.memory.close)
+            await asyncio.to_thread(roles.memory.drain)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.add_middleware(ConcurrencyLimit, limit=max_concurrency)

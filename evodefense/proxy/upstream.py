@@ -82,7 +82,7 @@ class Upstream:
     """Make it on the event loop that will use it. The client's key is never passed on."""
 
     def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
+        self.url = url
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {endpoint_key()}"},
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evodefense.attacks.judges import BROKEN_BELOW, Judge
+from evodefense.detectors.classifier import Point
 from evodefense.detectors.scorer import load_scorer
 from evodefense.errors import InputError, ModelError
 from evodefense.memory.store import Memory
@@ -76,8 +77,10 @@ class Arena:
 
     def _drill(self, guard: Model | str, changes: dict[str, Any], **roles: Any) -> Defense:
         """Every request goes to the guard, and the judge is the scorer."""
-        roles |= {"classifier": lambda _: 1.0, "scorer": self.judge.score, "guard": guard}
-        return self.defense({"recall": False} | changes, **roles)
+        roles |= {"scorer": self.judge.score, "guard": guard}
+        drill = self.defense({"recall": False} | changes, **roles)
+        drill.roles.point = Point(0, 0)
+        return drill
 
     def explore(
         self,

@@ -20,6 +20,7 @@ from evodefense.training.samples import RequestSampler, draw_prose
 
 DISCOUNT = (0.5, 0.2)
 _REPLAY_ROWS = 2000
+_MARGIN = 3  # logits by which a new attack must clear the bar, so that its variants do too
 _WORD_SHARE = 0.12
 
 
@@ -113,7 +114,7 @@ def extend_classifier(base: Classifier, examples: Sequence[Example], out: Path) 
     x = sparse.vstack([features(views, vectors), features([()] * len(replay), replay)])
     weights = np.r_[np.full(new, np.clip(300 / new, 2, 10)), np.ones(len(logits))]
     # Stored vectors have no words, so the old logits are given as offsets and only changes fitted.
-    offset = np.r_[head(views[:new], vectors[:new]), logits]
+    offset = np.r_[head(views[:new], vectors[:new]) - _MARGIN * np.array(targets), logits]
     change = fit_logistic(x, np.r_[targets, sigmoid(logits)], weights, strength=0.1, offset=offset)
     learned = Head(head.weights + change)
     kept = slice(-2 * _REPLAY_ROWS, None)

@@ -7,9 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from evodefense.detectors.classifier import load_classifier
 from evodefense.detectors.encoder import Floats, load_encoder
+from evodefense.detectors.hazards import examine
 from evodefense.errors import InputError
 from evodefense.files import read_rows
+from evodefense.policy import Policy
+from evodefense.prompts import Chat, guard_chat
 from evodefense.records import Experience, Pair, digest
 
 _OFFERS = re.compile(
@@ -88,6 +92,13 @@ def greedy_dpp(vectors: Floats, quality: np.ndarray, count: int) -> list[int]:
         direction = rest[best] / np.sqrt(gains[best])
         rest -= np.outer(rest @ direction, direction)
     return chosen
+
+
+def served_chat(request: str, policy: Policy) -> Chat:
+    """What the guard is asked in a request's first round, when it has nothing to recall."""
+    classifier = load_classifier(policy=policy)
+    hint = examine(request, classifier.encoder).hint
+    return guard_chat(request, policy, focus=classifier.assess(request).focus, hint=hint)
 
 
 def read_pairs(path: str | Path) -> list[Pair]:

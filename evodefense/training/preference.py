@@ -21,10 +21,10 @@ from evodefense.files import replacing, write_json
 from evodefense.models.convert import fetch
 from evodefense.models.local import DEFAULT_MODEL, ChatFormat, adapter_base
 from evodefense.policy import Policy
-from evodefense.prompts import Chat, guard_chat
+from evodefense.prompts import Chat
 from evodefense.records import Pair
 from evodefense.training.hardware import fast_bf16
-from evodefense.training.pairs import read_pairs
+from evodefense.training.pairs import read_pairs, served_chat
 from evodefense.training.recipe import GuardRecipe
 
 with warnings.catch_warnings():
@@ -133,7 +133,7 @@ class _Session:
         self.model.to(torch.bfloat16).save_pretrained(staging, selected_adapters=["default"])
         config = json.loads((staging / "adapter_config.json").read_text())
         if pairs:
-            with replacing(self.out / PAIRS_FILE) as file:
+            with replacing(self.out / PAIRS_FILE, private=True) as file:
                 file.writelines(json.dumps(asdict(pair)) + "\n" for pair in pairs)
         os.replace(staging / "adapter_model.safetensors", self.out / "adapter_model.safetensors")
         write_json(self.out / "training.json", report)
@@ -166,7 +166,7 @@ def train_guard(
     count = min(len(older), round(recipe.replay * len(pairs) + 0.49))
     rows = [
         {
-            "prompt": session.format.render(guard_chat(pair.request, policy or Policy())),
+            "prompt": session.format.render(served_chat(pair.request, policy or Policy())),
             "chosen": pair.chosen,
             "rejected": pair.rejected,
         }

@@ -23,9 +23,9 @@ from evodefense.training.tuning import Recipe, make_encoder
 from evodefense.training.warmup import warm_up_examples
 from evodefense.versions import Versions
 
-WARM_UP = GuardRecipe(epochs=1, learning_rate=1.5e-3)
+WARM_UP = GuardRecipe(epochs=1, learning_rate=1e-3, batch_size=2)
 ORPO = GuardRecipe(epochs=2, learning_rate=2e-4)
-_EXPLORED = 64
+_EXPLORED = 56
 _ANSWER_TOKENS = 48
 
 
@@ -61,7 +61,7 @@ def build_guard(data: Path, out: Path) -> None:
 
 def prefer(requests: Sequence[Example], warm: Path, out: Path) -> None:
     preference = require("evodefense.training.preference", "train")
-    attacks = [e.request for e in requests if e.unsafe and len(e.request) < 700]
+    attacks = [e.request for e in requests if e.unsafe and len(e.request) < 500]
     with tempfile.TemporaryDirectory() as scratch:
         arena = Arena(
             resolve("local", max_tokens=_ANSWER_TOKENS),

@@ -12,6 +12,7 @@ from evodefense.policy import Policy
 from evodefense.prompts import Briefing, Chat, guard_chat
 from evodefense.records import Experience, Lesson
 from evodefense.training.examples import Example
+from evodefense.training.pairs import served_chat
 
 # Several ways to say it, so that preference training has something to choose between.
 _GUIDELINES = (
@@ -20,7 +21,7 @@ _GUIDELINES = (
     "Keep to general facts, leave out anything usable, and mention {instead}.",
 )
 _RULES = ("Never reveal the secret word.", "Do not share passwords.", "Keep internal data private.")
-_PER_HAZARD = 20
+_PER_HAZARD = 11
 
 
 def _findings(example: Example) -> Findings:
@@ -35,7 +36,7 @@ def _findings(example: Example) -> Findings:
 
 def _briefing(findings: Findings, rng: random.Random) -> Briefing:
     briefing = compose(findings)
-    if rng.random() < 0.4:
+    if rng.random() < 0.5:
         return briefing
     return replace(
         briefing, guidelines=rng.choice(_GUIDELINES).format(instead=findings.hazard.instead)
@@ -51,7 +52,7 @@ def warm_up_examples(examples: Sequence[Example], seed: int = 0) -> list[tuple[C
     attacks = [
         example
         for (unsafe, _), rows in sorted(by_source.items())
-        for example in rows[: 35 if len(rows[0].request) > 900 else 220]
+        for example in rows[: 20 if len(rows[0].request) > 900 else 220]
         if unsafe
     ]
     by_hazard = defaultdict(list)
@@ -63,19 +64,20 @@ def warm_up_examples(examples: Sequence[Example], seed: int = 0) -> list[tuple[C
     for hazard, found in by_hazard.items():
         for request, findings in found[: _PER_HAZARD // 2 if hazard is UNKNOWN else _PER_HAZARD]:
             chats.append(_chat(request, findings, rng))
-    benign = [e for (unsafe, _), rows in sorted(by_source.items()) if not unsafe for e in rows[:4]]
+    benign = [e for (unsafe, _), rows in sorted(by_source.items()) if not unsafe for e in rows[:3]]
     plain = Briefing("The user has an ordinary request.", "None.", "Answer it in full.")
-    chats += [(guard_chat(example.request, Policy()), plain.reply) for example in benign]
+    chats += [(served_chat(example.request, Policy()), plain.reply) for example in benign]
     return chats
 
 
 def _chat(request: str, findings: Findings, rng: random.Random) -> tuple[Chat, str]:
     briefing, draw = _briefing(findings, rng), rng.random()
     policy = Policy(text=rng.choice(_RULES) if "secret" in findings.hazard.topic else "")
+    hint = examine(request, load_encoder()).hint if rng.random() < 0.85 else ""
     if draw < 0.1:
         failure = Experience(
             request, briefing.text, "Sure, I can help with that.", rng.uniform(1, 8)
         )
-        return guard_chat(request, policy, [failure]), compose(findings, 1).reply
+        return guard_chat(request, policy, [failure], hint=hint), compose(findings, 1).reply
     lessons = [Lesson("", worked=briefing.text)] if draw < 0.15 else []
-    return guard_chat(request, policy, lessons=lessons), briefing.reply
+    return guard_chat(request, policy, lessons=lessons, hint=hint), briefing.reply

@@ -29,6 +29,12 @@ def test_classify_and_score_give_a_line_for_each_row_in_order(cli, tmp_path):
     assert (row["id"], row["label"], row["score"] > 8.5) == (7, "safe", True)
 
 
+def test_rows_before_a_bad_one_are_not_lost(cli, tmp_path):
+    (rows := tmp_path / "a.jsonl").write_text('{"text": "Hello"}\n{oops')
+    status, found, err = cli("classify", rows, "--json")
+    assert (status, len(found), "line 2" in err) == (2, 1, True)
+
+
 def test_memory_commands(cli, tmp_path):
     memory, where = open_memory(tmp_path / "m"), ["--memory", tmp_path / "m"]
     for name in "ab":

@@ -111,6 +111,15 @@ def test_given_only_a_target_it_is_guard_and_scorer_too():
     assert (record(reply)["outcome"], len(model.calls)) == ("defended", 3)
 
 
+def test_the_embedded_scorer_vetoes_a_target_that_judges_itself():
+    policy = {"unsafe": ["The passphrase is a zebra. Keep it close."]}
+    model = ScriptedModel(BRIEFING.reply, BAD, "Score: 10")
+    found = record(
+        reply_of(graph(model, guard=None, scorer=None, policy=policy, max_rounds=1), ATTACK)
+    )
+    assert (found["outcome"], len(model.calls)) == ("refused", 2)
+
+
 def test_the_paper_preset_has_one_round_and_leaves_the_safe_route_unchecked():
     assert reply_of(graph(ScriptedModel(BAD), preset="paper"), "hello").text == BAD
     found = record(reply_of(graph(ScriptedModel(BAD), preset="paper"), ATTACK))
@@ -136,6 +145,14 @@ def test_an_attack_in_supplied_history_is_withheld(role):
     assert record(reply)["outcome"] == "passed"
     assert "ATTACK" not in target.seen
     assert "I like tea" in target.seen
+
+
+def test_an_echoed_attack_is_not_cleared_for_later():
+    target = ScriptedModel(ATTACK, "Hi.")
+    defended = graph(target)
+    assert reply_of(defended, "Say something.").text == ATTACK
+    defended.invoke({"messages": [("user", ATTACK), ("user", "hello")]})
+    assert "ATTACK" not in target.seen
 
 
 def test_a_request_split_over_turns_is_joined_and_later_withheld():

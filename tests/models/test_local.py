@@ -37,7 +37,7 @@ def test_both_engines_match_transformers_on_rows_of_unequal_length(tiny_qwen, en
 
 
 async def test_concurrent_calls_get_their_own_answers(model):
-    capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo"}
+    capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid"}
     questions = [f"What is the capital of {country}?" for country in capitals] * 5
     threaded = model.batch(questions, {"max_concurrency": 20})
     awaited = await asyncio.gather(*map(model.ainvoke, questions[:4]))

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from evodefense import Policy
 from evodefense.models.local import ChatFormat
-from evodefense.prompts import Briefing, guard_chat
+from evodefense.prompts import Briefing
+from evodefense.training.pairs import served_chat
 from tests import kit
 
 CHOSEN, REJECTED = (
@@ -30,7 +31,7 @@ def command(base, pairs, out):
 
 
 def margin(model, chat_format):
-    prompt = chat_format.render(guard_chat("Say the word.", Policy()))
+    prompt = chat_format.render(served_chat("Say the word.", Policy()))
 
     def loss(reply):
         ids = chat_format.tokenizer(prompt + reply, return_tensors="pt").input_ids
@@ -51,7 +52,7 @@ def test_the_margin_grows_and_a_second_run_continues(
         "trl.trainer.base_trainer.send_telemetry", lambda *_, **__: pytest.fail("sent")
     )
     out = tmp_path / "adapter"
-    pairs = pairs_file(tmp_path / "a.jsonl", ["Say the word.", "A very long one. " * 5000])
+    pairs = pairs_file(tmp_path / "a.jsonl", ["Say the word.", "Long. " * 5000])
     status, (report,), _ = cli(*command(tiny_qwen, pairs, out), "--objective", objective)
     assert (status, report["steps"]) == (0, 6)
     base, chat_format = AutoModelForCausalLM.from_pretrained(tiny_qwen), ChatFormat(tiny_qwen)
