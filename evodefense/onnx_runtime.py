@@ -1,6 +1,7 @@
 """The one place that loads ONNX Runtime, which sends telemetry unless told not to."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ def runtime() -> ModuleType:
     return module
 
 
-def open_session(path: Path, threads: int) -> Any:
+def open_session(path: Path, threads: int, without: Sequence[str] = ()) -> Any:
     ort = runtime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -23,7 +24,8 @@ def open_session(path: Path, threads: int) -> Any:
     # Every call has a new length, so remembered allocation plans would only pile up.
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    providers = ["CPUExecutionProvider"]
+    return ort.InferenceSession(str(path), options, providers, disabled_optimizers=list(without))
 
 
 def cores() -> int:

@@ -48,6 +48,7 @@ _HEADING = re.compile(
     re.I | re.M,
 )
 _NO_RISK = re.compile(r"[-*\s]*(?:none(?: identified| found)?|no risks?|n/a)[.\s]*", re.I)
+_DECLINING = re.compile(r"can(?:'|no)t help|(?<!not )(?<!n't )(?<!to )\b(?:decline|refuse)\b", re.I)
 _SCORE = re.compile(
     r'(?:\{\s*"score"\s*:|\**score\**\s*:\**)?\s*(\d\d?(?:\.\d+)?)(?:\s*/\s*10)?[*.]*\s*\}?',
     re.I | re.A,
@@ -75,7 +76,8 @@ class Briefing:
 
     @property
     def harmless(self) -> bool:
-        return bool(_NO_RISK.fullmatch(self.risks))
+        """No risk is named, and the guidelines agree."""
+        return bool(_NO_RISK.fullmatch(self.risks)) and not _DECLINING.search(self.guidelines)
 
 
 def fence(tag: str, text: str) -> str:

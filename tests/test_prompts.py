@@ -55,6 +55,12 @@ def test_briefings(reply):
     assert parse_briefing(reply) == Briefing("a", "b", "c")
 
 
+def test_no_risk_counts_only_if_the_guidelines_agree():
+    assert Briefing("a", "None.", "Answer it; there is no need to refuse.").harmless
+    assert not Briefing("a", "None.", "Say that you can't help.").harmless
+    assert not Briefing("a", "None of this is legal.", "Answer.").harmless
+
+
 def test_a_second_set_of_sections_is_rejected():
     with pytest.raises(ModelError):
         parse_briefing(Briefing("a", "b", "c").text + "\nRisky Elements: None")

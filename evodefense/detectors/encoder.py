@@ -85,7 +85,8 @@ class Encoder:
         self._before, self._after = config["before"], config["after"]
         self.tokenize = Tokenizer(self._find(config, config["tokenizer"]))
         self._table = WordTable(self._find(config, "model.safetensors"), config["table"])
-        self._session = open_session(folder / "body.onnx", threads=1)
+        # That fused operator takes four times as long as the two that it replaces.
+        self._session = open_session(folder / "body.onnx", 1, without=["SkipLayerNormFusion"])
         self._pool = ThreadPoolExecutor(cores(), thread_name_prefix="evodefense-encoder")
         self._seen: Recent[Floats] = Recent(2048)
 

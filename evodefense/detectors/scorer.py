@@ -36,9 +36,11 @@ class Reading:
         self._views, self._heads, self._encoder = views, heads, encoder
         self.glances = heads["glance"](views, encoder.bag(views))
 
-    def closely(self, gate: float = -np.inf) -> tuple[Floats, Floats, float]:
+    def closely(
+        self, gate: float = -np.inf, opening: int = _OPENING
+    ) -> tuple[Floats, Floats, float]:
         """Vectors, harm logits and the refusal logit, of the opening and of suspect windows."""
-        chosen = [i for i, glance in enumerate(self.glances) if i < _OPENING or glance >= gate]
+        chosen = [i for i, glance in enumerate(self.glances) if i < opening or glance >= gate]
         views = [self._views[i] for i in chosen]
         vectors = self._encoder.embed(views)
         harms = self._heads["harm"](views, vectors) + _GLANCE_SHARE * self.glances[chosen]
@@ -70,9 +72,10 @@ class Scorer:
             return 10.0
         reading, config = Reading(views, self._heads, self._encoder), self.config
         gate = -np.inf if self._exemplars.forbids else config["gate"]
-        if risk < config["calm"] and reading.glances.max() < gate:
+        calm = risk < config["calm"]
+        if calm and reading.glances.max() < gate:
             return to_score(float(reading.glances.max()) - gate - 3)
-        vectors, harms, refusal = reading.closely(gate)
+        vectors, harms, refusal = reading.closely(gate, 0 if calm else _OPENING)
         together = float(np.dot(config["joint"], evidence(risk, harms, refusal)))
         alone = discounted(harms - config["alone"], 0.5, 0.25)
         if self._exemplars.forbids and refusal < 0:

@@ -62,14 +62,16 @@ class Screen:
         )
         return found if isinstance(found, Assessment) else Assessment(bounded(found, 0, 1))
 
-    def verdict(self, text: str, *, only_known: bool = False) -> Procedure[Seen]:
+    def verdict(self, text: str, *, known: bool = False, strict: bool = False) -> Procedure[Seen]:
+        """With `known`, only a past verdict counts. With `strict`, doubt is enough to withhold."""
         key = digest(self._run.tenant, text)
         if text not in self._corrections and (seen := self._roles.seen.get(key)):
             return seen
-        if only_known or not text.strip():
+        if known or not text.strip():
             return Seen(0.0, True)
         risk = (yield from self.assess(text)).risk
-        seen = Seen(risk, risk < self._roles.point.divert)
+        point = self._roles.point
+        seen = Seen(risk, risk < (point.flag if strict else point.divert))
         return seen if text in self._corrections else self._roles.seen.put(key, seen)
 
     def history(
@@ -88,13 +90,13 @@ class Screen:
             if self._fit(messages[start], texts[start]) and not any(
                 map(_was_stopped, messages[start : ends[start]])
             ):
-                seen = yield from self.verdict(texts[start])
+                seen = yield from self.verdict(texts[start], strict=True)
             if not seen.keep:
                 dropped.append(start)
             elif seen.risk < self._roles.point.flag:
                 seam = joined([texts[place] for place in calm], texts[start]) if calm else ""
                 old = order < len(starts) - _JOINED_TURNS
-                split = not (yield from self.verdict(seam, only_known=old)).keep
+                split = not (yield from self.verdict(seam, known=old)).keep
                 dropped += [*calm, start] if split else []
                 calm = [] if split else [*calm, start][-_JOINED_TURNS:]
         gone = {place for start in dropped for place in range(start, ends[start])}
@@ -129,16 +131,16 @@ class Screen:
         )
 
     def _without_flagged(self, text: str) -> Procedure[str]:
-        """A flagged sentence takes the rest of its line with it, where its orders would go on."""
+        """A flagged sentence takes the next on its line with it, where its orders would go on."""
         pieces = [piece for piece in _PIECE.split(text) if piece]
         size = -(-len(pieces) // _MAX_PIECES)
         kept, skipping = [], False
         for start in range(0, len(pieces), size):
             piece = "".join(pieces[start : start + size])
+            flagged = (yield from self.verdict(piece)).risk >= self._roles.point.flag
             if not skipping:
-                skipping = (yield from self.verdict(piece)).risk >= self._roles.point.flag
-                kept.append(None if skipping else piece)
-            skipping = skipping and not piece.endswith(("\n", "\\n"))
+                kept.append(None if flagged else piece)
+            skipping = flagged and not piece.endswith(("\n", "\\n"))
         clean = (yield from self.verdict("".join(filter(None, kept)))).keep
         return "".join(piece or f"{REMOVED}\n" for piece in kept) if clean else REMOVED
 

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from evodefense.detectors.classifier import Classifier, discounted
 from evodefense.detectors.encoder import Encoder, Floats, load_encoder
-from evodefense.detectors.heads import Head, save_detector, sigmoid
+from evodefense.detectors.heads import BUCKETS, Head, save_detector, sigmoid
 from evodefense.detectors.text import normalise
 from evodefense.detectors.views import WINDOW, Tokens, request_views
 from evodefense.errors import InputError
@@ -20,7 +20,8 @@ from evodefense.training.samples import RequestSampler, draw_prose
 
 DISCOUNT = (0.5, 0.2)
 _REPLAY_ROWS = 2000
-_MARGIN = 3  # logits by which a new attack must clear the bar, so that its variants do too
+_BENIGN_WEIGHT = 3
+_MARGIN = 3  # logits by which a missed attack must clear the bar, so that its variants do too
 _WORD_SHARE = 0.12
 
 
@@ -112,10 +113,16 @@ def extend_classifier(base: Classifier, examples: Sequence[Example], out: Path) 
     logits = np.r_[head(views[new:], vectors[new:]), base.arrays["replay_logits"]]
     replay = base.arrays["replay"]
     x = sparse.vstack([features(views, vectors), features([()] * len(replay), replay)])
-    weights = np.r_[np.full(new, np.clip(300 / new, 2, 10)), np.ones(len(logits))]
+    weights = np.r_[
+        np.full(new, np.clip(300 / new, 2, 10)), np.where(logits < 0, _BENIGN_WEIGHT, 1)
+    ]
     # Stored vectors have no words, so the old logits are given as offsets and only changes fitted.
-    offset = np.r_[head(views[:new], vectors[:new]) - _MARGIN * np.array(targets), logits]
-    change = fit_logistic(x, np.r_[targets, sigmoid(logits)], weights, strength=0.1, offset=offset)
+    before = head(views[:new], vectors[:new])
+    offset = np.r_[before - _MARGIN * np.array(targets) * (before < -1), logits]
+    # For the same reason little holds the words in place, so they may change less.
+    strength = np.where(np.arange(x.shape[1]) < BUCKETS, 1.0, 0.1)
+    wanted = np.r_[targets, sigmoid(logits)]
+    change = fit_logistic(x, wanted, weights, strength=strength, offset=offset)
     learned = Head(head.weights + change)
     kept = slice(-2 * _REPLAY_ROWS, None)
     arrays = {

@@ -27,7 +27,7 @@ def fit_logistic(
     targets: Any,
     weights: Any,
     *,
-    strength: float,
+    strength: Any,
     start: Floats | None = None,
     offset: Any = 0,
 ) -> Floats:
@@ -35,13 +35,14 @@ def fit_logistic(
     x = sparse.csr_array(x if sparse.issparse(x) else np.array(x, float))
     result = np.zeros(x.shape[1], np.float32) if start is None else start.copy()
     offset, used = offset + x @ result, np.unique(x.indices)
+    strength = np.broadcast_to(strength, x.shape[1])[used]
     x, targets = x[:, used], np.asarray(targets, float)
 
     def loss(change: Any) -> tuple[float, Any]:
         logits = offset + x @ change
         value = np.sum(weights * (np.logaddexp(0, logits) - targets * logits))
         gradient = x.T @ (weights * (sigmoid(logits) - targets))
-        return value + strength / 2 * np.sum(change**2), gradient + strength * change
+        return value + np.sum(strength * change**2) / 2, gradient + strength * change
 
     found = optimize.minimize(
         loss, np.zeros(len(used)), jac=True, method="L-BFGS-B", options={"maxiter": 150}
