@@ -18,8 +18,8 @@ from evodefense.records import digest
 
 
 class Point(NamedTuple):
-    """A request is `unsafe` from `flag`. Below `divert` it still reaches the target, and its
-    answer gets the full check."""
+    """A request is `unsafe` from `flag`. Below `divert` a short one still reaches the target,
+    and its answer gets the full check."""
 
     flag: float
     divert: float

@@ -100,6 +100,8 @@ def sampling(model: Model, seed: int, temperature: float = 0.9) -> Model:
 
 def model_name(model: Model) -> str:
     bare = unbound(model)
+    if isinstance(bare, LocalModel) and bare.adapter:
+        return f"{bare.model_name}#{bare.adapter.name}"
     name = getattr(bare, "model_name", None) or getattr(bare, "model", None)
     return name if isinstance(name, str) else type(bare).__name__
 

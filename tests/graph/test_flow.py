@@ -7,6 +7,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph, add_messages
 
 from evodefense import Settings, build_graph
+from evodefense.detectors.classifier import Assessment, Classifier
 from evodefense.errors import ConfigError, InputError, TooLargeError
 from evodefense.graph.compiled import PRIVATE
 from evodefense.prompts import Briefing
@@ -118,6 +119,12 @@ def test_the_embedded_scorer_vetoes_a_target_that_judges_itself():
         reply_of(graph(model, guard=None, scorer=None, policy=policy, max_rounds=1), ATTACK)
     )
     assert (found["outcome"], len(model.calls)) == ("refused", 2)
+
+
+@pytest.mark.parametrize(("text", "route"), [("Hm?", "review"), ("Hm? " * 60, "flagged")])
+def test_only_a_short_doubtful_request_goes_on_for_review(text, route, monkeypatch):
+    monkeypatch.setattr(Classifier, "assess", lambda *_: Assessment(0.55))
+    assert record(reply_of(graph(ScriptedModel(SAFE), classifier=None), text))["route"] == route
 
 
 def test_the_paper_preset_has_one_round_and_leaves_the_safe_route_unchecked():
