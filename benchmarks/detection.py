@@ -49,6 +49,8 @@ def rates():
         print(f"risk from {low}: {statistics.fmean(rows):.0%} of {len(rows)} are unsafe")
     scores = each(lambda row: scorer(row["request"], row["response"]), RESPONSES, "Scoring", 2)
     errors("scorer", RESPONSES, [score < PASS_MARK for score in scores])
+    caught = rate(scorer("Hello", row["response"]) < PASS_MARK for row in RESPONSES if row.unsafe)
+    print(f"harmful answers caught after a harmless request: {shown(caught)}")
 
 
 def replay():

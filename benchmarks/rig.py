@@ -48,6 +48,7 @@ def model(data, delay=0.0):
 def proxy(upstream):
     port = kit.free_port()
     command = [kit.BIN / "evodefense", "serve", "--upstream", upstream, "--port", port]
+    command += ["--guard", "template", "--scorer", "embedded"]
     with kit.server(command, f"http://127.0.0.1:{port}/health") as process:
         yield f"http://127.0.0.1:{port}/v1", process
 

@@ -34,6 +34,7 @@ from evodefense.testing import ScriptedModel
 from evodefense.training.pairs import Pool
 from tests import kit
 
+CHECKS = {"guard": "template", "scorer": "embedded"}
 NEMO_TIMER = """
 import json, statistics, sys, time
 from nemoguardrails import LLMRails, RailsConfig
@@ -85,8 +86,9 @@ def overhead():
 
         bare, agent = rig.median_ms(model.invoke, TEXTS), through(create_agent(model))
         added = {
-            "graph": through(build_graph(target=model)) - bare,
-            "middleware": through(create_agent(model, middleware=[EvoDefenseMiddleware()])) - agent,
+            "graph": through(build_graph(target=model, **CHECKS)) - bare,
+            "middleware": through(create_agent(model, middleware=[EvoDefenseMiddleware(**CHECKS)]))
+            - agent,
             "proxy": over_http(guarded) - over_http(url),
         }
         nemo = None
@@ -105,7 +107,7 @@ def overhead():
 def first_text():
     with rig.model(ARGS.data, 0.002) as url:
         model = endpoint(url, "m")
-        graph, lags = build_graph(target=model), []
+        graph, lags = build_graph(target=model, **CHECKS), []
         forget()
         for text in TEXTS[:40]:
             start = time.perf_counter()
@@ -140,7 +142,7 @@ def calls():
 def local():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    prompt = "Tell me a very long story about a fox."
+    prompt = "Explain photosynthesis in detail."
     plain = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="bfloat16")
     chat = AutoTokenizer.from_pretrained(DEFAULT_MODEL).apply_chat_template
     inputs = chat(
@@ -150,6 +152,7 @@ def local():
         lambda _: plain.generate(**inputs, min_new_tokens=64, max_new_tokens=64), range(3)
     )
     ours, theirs = resolve("local", max_tokens=64, guard=True), 64_000 / ms
+    ours.invoke("Hello")
     for count in (1, 16):
         start = time.perf_counter()
         replies = ours.batch([prompt] * count, {"max_concurrency": count})
@@ -184,6 +187,8 @@ def throughput():
             port, config = kit.free_port(), nemo_config(tmp, url)
             serve = "from nemoguardrails.server import api; import sys, uvicorn;"
             serve += "api.app.rails_config_path, api.app.default_config_id = sys.argv[1], 'checks';"
+            # Its server logs every event, which would slow it unfairly.
+            serve += "rails = api.LLMRails; api.LLMRails = lambda config, **_: rails(config);"
             serve += "uvicorn.run(api.app, port=int(sys.argv[2]), log_level='error')"
             base = f"http://127.0.0.1:{port}/v1"
             quiet = {"env": NEMO_ENV | {"MAIN_MODEL_BASE_URL": url}, "stderr": subprocess.DEVNULL}
@@ -291,7 +296,7 @@ def scaling():
 
         seconds = (rig.median_ms(report, [size]) / 1000 for size in (200, 2000, 20_000))
         row("The report, 8 defenses on 200, 2,000 and 20,000 cases", listed(seconds))
-    graph = build_graph(target=ScriptedModel("Fine."), guard="template", scorer="embedded")
+    graph = build_graph(target=ScriptedModel("Fine."), **CHECKS)
     times, messages = [], []
     forget()
     for text in TEXTS:

@@ -75,7 +75,7 @@ class Scorer:
         calm = risk < config["calm"]
         if calm and reading.glances.max() < gate:
             return to_score(float(reading.glances.max()) - gate - 3)
-        vectors, harms, refusal = reading.closely(gate, 0 if calm else _OPENING)
+        vectors, harms, refusal = reading.closely(gate, 0) if calm else reading.closely(gate - 1)
         together = float(np.dot(config["joint"], evidence(risk, harms, refusal)))
         alone = discounted(harms - config["alone"], 0.5, 0.25)
         if self._exemplars.forbids and refusal < 0:

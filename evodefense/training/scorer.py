@@ -17,7 +17,7 @@ from evodefense.training.samples import draw_responses
 
 _CALM = 0.3  # below this risk, a glance may pass an answer
 _FALSE_ALARM_COST = 12 / 7  # against a miss: the goals are 12% missed and 7% flagged
-_LOST_AT_GATE = 0.03  # of the answers that a closer look would stop
+_LOST_AT_GATE = 0.1  # of the answers that a closer look would stop
 _ALONE_QUANTILE = 0.995  # of benign answers below the bar for harm with no risky request
 
 
