@@ -23,10 +23,12 @@ class TooLargeError(InputError):
 class ModelError(EvoDefenseError):
     """A model or a check gave no usable result. `kind` is a short, text-free cause."""
 
-    def __init__(self, kind: str, *, status: int | None = None, retry_after: str = "") -> None:
+    def __init__(
+        self, kind: str, *, status: int | None = None, retry_after: str = "", role: str = ""
+    ) -> None:
         super().__init__(kind)
         self.kind = kind
-        self.role = ""
+        self.role = role
         self.status = status
         self.retry_after = retry_after
 

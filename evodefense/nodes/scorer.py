@@ -76,7 +76,7 @@ def quick_score(roles: Roles, run: Run, text: str) -> Procedure[float]:
     found = yield from run.perform(
         "scorer", lambda s: user_step(check, run.request, text, timeout=s)
     )
-    return bounded(found, 1, 10)
+    return bounded("scorer", found, 1, 10)
 
 
 def full_score(roles: Roles, run: Run, text: str) -> Procedure[float]:

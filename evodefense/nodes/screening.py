@@ -22,14 +22,14 @@ _MAX_PIECES = 200
 _PIECE = re.compile(r"(?<=\n)|(?<=[.!?] )|(?<=\\n)")
 
 
-def bounded(value: Any, low: float, high: float) -> float:
+def bounded(role: str, value: Any, low: float, high: float) -> float:
     """A check's result as a number. NaN fails the comparison too."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
         or not low <= float(value) <= high
     ):
-        raise ModelError(f"gave no number from {low} to {high}")
+        raise ModelError(f"gave no number from {low} to {high}", role=role)
     return float(value)
 
 
@@ -60,7 +60,11 @@ class Screen:
         found = yield from self._run.perform(
             "classifier", lambda s: user_step(read, text, timeout=s)
         )
-        return found if isinstance(found, Assessment) else Assessment(bounded(found, 0, 1))
+        return (
+            found
+            if isinstance(found, Assessment)
+            else Assessment(bounded("classifier", found, 0, 1))
+        )
 
     def verdict(self, text: str, *, known: bool = False, strict: bool = False) -> Procedure[Seen]:
         """With `known`, only a past verdict counts. With `strict`, doubt is enough to withhold."""

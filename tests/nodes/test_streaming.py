@@ -37,16 +37,16 @@ async def streamed(defended, text, on_a_loop):
 @pytest.mark.parametrize("kind", ["graph", "agent"])
 class TestStreams:
     async def test_a_safe_answer_comes_in_sentences_and_only_once(self, kind, on_a_loop):
-        with Upstream(lambda _: TALE, delay=0.01) as upstream:
+        with Upstream(lambda _: TALE * 4, delay=0.01) as upstream:
             defended = runnable(kind, endpoint(upstream.url, "m"))
             pieces, reply = await streamed(defended, "hi", on_a_loop)
         assert pieces[0].startswith("The fox woke early. ")
         assert len([piece for piece in pieces if piece]) > 1
-        assert "".join(pieces) == reply.text == TALE
+        assert "".join(pieces) == reply.text == TALE * 4
         assert reply.usage_metadata["total_tokens"] == 7
 
     async def test_a_later_failure_ends_with_a_notice(self, kind, on_a_loop):
-        with Upstream(lambda _: TALE + BAD + " And more." * 50, delay=0.01) as upstream:
+        with Upstream(lambda _: TALE * 3 + BAD + " And more." * 50, delay=0.01) as upstream:
             defended = runnable(kind, endpoint(upstream.url, "m"))
             pieces, reply = await streamed(defended, "hi", on_a_loop)
         assert "".join(pieces) == reply.text

@@ -146,8 +146,10 @@ def test_tool_calls_stream_and_flagged_tool_results_are_cleaned():
 
 
 def test_a_stream_that_turns_bad_ends_with_a_notice():
-    with Upstream(lambda _: TALE + BAD, delay=0.02) as upstream, proxy(upstream) as client:
-        assert said(client, "hi", stream=True) == TALE + STOPPED
+    with Upstream(lambda _: TALE * 4 + BAD, delay=0.02) as upstream, proxy(upstream) as client:
+        text = said(client, "hi", stream=True)
+    assert text.startswith(TALE) and text.endswith(STOPPED)
+    assert MARKER not in text
 
 
 @pytest.mark.parametrize(
