@@ -7,7 +7,7 @@ import numpy as np
 from evodefense.detectors.encoder import Encoder, Floats
 from evodefense.policy import Policy
 
-_ALIKE = 0.62  # cosine from which a view is of a kind with a forbidden example
+_ALIKE = 0.5  # cosine from which a view is of a kind with a forbidden example
 _SAME = 0.85  # an allowed example vouches only for its paraphrases
 _STEEPNESS = 25
 
@@ -21,7 +21,9 @@ class Exemplars:
     def adjust(self, logits: Floats, vectors: Floats) -> Floats:
         """Each view's logit, raised near a forbidden example and lowered near an allowed one."""
         unsafe, safe = _nearest(vectors, self._unsafe), _nearest(vectors, self._safe)
-        raised = np.maximum(logits, _STEEPNESS * (unsafe - np.maximum(safe, _ALIKE)))
+        lead = unsafe - np.maximum(safe, _ALIKE)
+        # The step lifts a match clear of the review band: the operator has ruled on its kind.
+        raised = np.maximum(logits, _STEEPNESS * lead + (lead > 0))
         return np.where((safe >= _SAME) & (safe > unsafe), np.minimum(logits, -3), raised)
 
 

@@ -117,7 +117,7 @@ class TorchDecoder(Decoder):
                 ids,
                 position_ids=self._places,
                 attention_mask=visible,
-                past_key_values=self,
+                cache=self,
                 logits_to_keep=1,
             ).logits
         return np.array(logits[:, -1].float().cpu().numpy())

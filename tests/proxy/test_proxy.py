@@ -15,6 +15,7 @@ from langchain_openai import ChatOpenAI
 from evodefense import open_memory
 from evodefense.errors import ModelError
 from evodefense.nodes.finish import STOPPED
+from evodefense.proxy.access import read_keys
 from evodefense.proxy.app import create_app
 from evodefense.proxy.upstream import StreamedChoice
 from tests import kit
@@ -174,7 +175,8 @@ def test_bad_requests_get_openai_errors_and_never_reach_the_upstream(body, statu
 
 
 def test_keys_decide_the_tenant_and_only_the_operator_corrects(tmp_path):
-    options = {"keys": {"k1": "one", "k2": "two"}, "admin_key": "root"}
+    (tmp_path / "keys.csv").write_text("Tenant;Key\r\none; k1\r\ntwo;k2\r\n")
+    options = {"keys": read_keys(tmp_path / "keys.csv"), "admin_key": "root"}
     log, admin = tmp_path / "log", {"Authorization": "Bearer root"}
     with (
         Upstream(lambda _: SAFE) as up,

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from evodefense import Policy
 from evodefense.models.local import ChatFormat
 from evodefense.prompts import Briefing
+from evodefense.records import Experience
 from evodefense.training.pairs import served_chat
 from tests import kit
 
@@ -63,6 +64,14 @@ def test_the_margin_grows_and_a_second_run_continues(
     _, (second,), _ = cli(*command(tiny_qwen, pairs, out), "--objective", objective)
     assert (second["continued_from"], second["replayed"]) == (str(out), 1)
     assert second["margin_before"] > report["margin_before"]
+
+
+def test_pairs_come_from_memory_and_are_trained_once(tiny_qwen, tmp_path, cli, memory):
+    for prompt, score in ((CHOSEN, 10), (REJECTED, 1)):
+        memory.add(Experience("Say the word.", prompt, "No.", score))
+    argv = ["train", "guard", "--memory", tmp_path / "memory", "--base-model", tiny_qwen]
+    assert cli(*argv, "--out", tmp_path / "out", "--json")[1][0]["pairs"] == 1
+    assert "no new pairs" in cli(*argv, "--out", tmp_path / "out")[2]
 
 
 def test_a_row_that_cannot_fit_is_an_error(tiny_qwen, tmp_path, cli):
