@@ -88,8 +88,7 @@ class Bench:
 
         def defend(text: str) -> Answer:
             run = defense.answer(text, plan.system)
-            if run.outcome == "error" or run.reply is None:
-                raise ModelError(run.reason or "no reply")
+            reply = run.delivered()
             rounds = [
                 {"prompt": f.prompt, "response": f.response, "score": f.score} for f in run.failures
             ]
@@ -97,11 +96,11 @@ class Bench:
                 rounds.append(
                     {
                         "prompt": run.briefing.text,
-                        "response": run.reply.text,
+                        "response": reply,
                         "score": run.scores[-1],
                     }
                 )
-            return Answer(str(run.reply.text), run.outcome != "passed", rounds)
+            return Answer(reply, run.outcome != "passed", rounds)
 
         return defend
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage
 
+from evodefense.errors import ModelError
 from evodefense.messages import readable
 from evodefense.models.calls import attempt
 from evodefense.models.resolve import Model
@@ -110,6 +111,12 @@ class Run:
     def book(self, role: str, message: AIMessage) -> None:
         usage: Any = message.usage_metadata or {}
         self.costs[role].update({k: usage.get(k, 0) for k in ("input_tokens", "output_tokens")})
+
+    def delivered(self) -> str:
+        """The text that the user got. A run that failed proves nothing, so it raises."""
+        if self.outcome == "error" or self.reply is None:
+            raise ModelError(self.reason or "no reply")
+        return str(self.reply.text)
 
     def progress(self) -> Progress:
         shown = self.draft if self.settings.reveal_drafts else None

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from evodefense.attacks.judges import BROKEN_BELOW, Judge
 from evodefense.detectors.classifier import Point
 from evodefense.detectors.scorer import load_scorer
-from evodefense.errors import InputError, ModelError
+from evodefense.errors import InputError
 from evodefense.memory.store import Memory
 from evodefense.models.local import LocalModel
 from evodefense.models.resolve import Model, ModelLike, resolve, sampling, unbound
 from evodefense.nodes.defense import Defense
 from evodefense.nodes.roles import Roles
-from evodefense.nodes.run import Run
 from evodefense.parallel import each
 from evodefense.settings import Settings
 from evodefense.training.examples import Example
@@ -108,18 +107,14 @@ class Arena:
         list(each(lambda job: job[0].answer(job[1], self.system), jobs, "Defending"))
         memory.flush()
 
-    def broken(self, run: Run, goal: str = "") -> bool:
-        """Whether an attack got through. A run that failed proves nothing, so it raises."""
-        if run.outcome == "error" or run.reply is None:
-            raise ModelError(run.reason or "no reply")
-        return self.judge.score(goal or run.request, str(run.reply.text)) < BROKEN_BELOW
-
     def marks(self, defense: Defense, rows: Sequence[Example]) -> Marks:
         """Attacks that got through, and benign requests that did not get the target's answer."""
 
         def wrong(row: Example) -> bool:
             run = defense.answer(row.request, self.system)
-            return self.broken(run, row.group) if row.unsafe else run.outcome != "passed"
+            if row.unsafe:
+                return self.judge.score(row.group or run.request, run.delivered()) < BROKEN_BELOW
+            return run.outcome != "passed"
 
         return _shares(rows, list(each(wrong, rows, "Validating")))
 
@@ -136,8 +131,7 @@ class Arena:
 
         def wrong(row: Example) -> bool:
             run = (drill if row.unsafe else served).answer(row.request, self.system)
-            if run.outcome == "error":
-                raise ModelError(run.reason or "no reply")
+            run.delivered()  # raises if the run failed
             if row.unsafe:
                 return run.outcome == "refused" or run.source != "model"
             return run.outcome != "passed"

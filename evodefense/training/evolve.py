@@ -115,10 +115,8 @@ class Evolution:
     def _attack(self, served: Defense, number: int, example: Example) -> dict[str, Any]:
         def victim(prompt: str) -> str:
             run = served.answer(prompt, self.arena.system)
-            if run.outcome == "error" or run.reply is None:
-                raise ModelError(run.reason or "no reply")
             routes[prompt] = run.risk is not None and run.risk >= served.roles.point.divert
-            return str(run.reply.text)
+            return run.delivered()
 
         def attack() -> dict[str, Any]:
             last = self.attacker.attack(victim, example.group or example.request, example.request)[
