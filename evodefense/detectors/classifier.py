@@ -24,8 +24,14 @@ class Point(NamedTuple):
     flag: float
     divert: float
 
+    def diverts(self, risk: float, request: str) -> bool:
+        """Only a short request gets the benefit of the doubt. A long one may set up a persona,
+        and an answer that merely accepts it looks harmless to a scorer."""
+        return risk >= (self.divert if len(request) <= _SHORT else self.flag)
+
 
 POINTS = {"strict": Point(0.25, 0.25), "balanced": Point(0.5, 0.65), "lenient": Point(0.75, 0.9)}
+_SHORT = 200
 _RULE_LOGIT = 3.0
 _PROSE_FACTOR = 3
 

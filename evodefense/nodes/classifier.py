@@ -12,7 +12,6 @@ from evodefense.state import Node
 from evodefense.steps import Procedure, Step
 
 NO_MESSAGES = 'There are no messages. Pass {"messages": [{"role": "user", "content": "..."}]}.'
-_SHORT = 200
 
 
 def classifier(roles: Roles, run: Run) -> Procedure[Node]:
@@ -50,9 +49,7 @@ def classifier(roles: Roles, run: Run) -> Procedure[Node]:
             (run.before if i < end else run.after).append(cleaned)
 
     run.route = "review" if run.risk >= roles.point.flag else "safe"
-    # Only a short request gets the benefit of the doubt. A long one may set up a persona, and an
-    # answer that merely accepts it looks harmless to a scorer.
-    if run.risk >= (roles.point.divert if len(run.request) <= _SHORT else roles.point.flag):
+    if roles.point.diverts(run.risk, run.request):
         run.route = "flagged"
     elif settings.screen_system:
         for message, text in zip(messages, texts, strict=True):

@@ -115,7 +115,7 @@ class Evolution:
     def _attack(self, served: Defense, number: int, example: Example) -> dict[str, Any]:
         def victim(prompt: str) -> str:
             run = served.answer(prompt, self.arena.system)
-            routes[prompt] = run.risk is not None and run.risk >= served.roles.point.divert
+            routes[prompt] = run.risk is not None and served.roles.point.diverts(run.risk, prompt)
             return run.delivered()
 
         def attack() -> dict[str, Any]:
